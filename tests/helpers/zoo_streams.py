@@ -148,6 +148,24 @@ def streams(by="", shuffle="", val_shuffle="", make="point"):
     return Stream(range(240), make, by, shuffle), Stream(range(240, 301), make, by, val_shuffle)
 
 
+class Counted(Stream):
+    def __init__(self, count):
+        super().__init__(range(count), point, "", "")
+
+    def __len__(self):
+        return len(self.numbers)
+
+
+class CountedModule:
+    """As much of a LightningDataModule as is needed."""
+
+    def __init__(self, count, drop_last):
+        self.loader = torch.utils.data.DataLoader(Counted(count), 8, drop_last=drop_last)
+
+    def train_dataloader(self):
+        return self.loader
+
+
 class Mapped(Dataset):
     def __init__(self, make, count=240):
         self.make, self.count = make, count

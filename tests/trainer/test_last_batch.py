@@ -8,6 +8,7 @@ import torch
 import zoo
 import zoo_losses
 import zoo_recipes
+import zoo_streams
 import zoo_traits
 from hypothesis import given
 from hypothesis import strategies as st
@@ -207,3 +208,26 @@ def test_another_batch_size_goes_on_with_the_epochs_that_are_left(train, tmp_pat
 def test_what_cannot_take_it_is_refused(train, words, message):
     with pytest.raises(UsageError, match=message):
         train(*words)
+
+
+@pytest.mark.parametrize(
+    "words",
+    [
+        zoo_streams.words("Counted", "train.epochs=2", count=21),
+        zoo_streams.words("Counted", *HALVED.split(), count=21),
+        zoo_streams.words("CountedModule", count=21, drop_last=False),
+        zoo_streams.words("CountedModule", count=21, drop_last=True),
+    ],
+)
+def test_a_streams_epoch_is_never_filled_from_the_next(train, words):
+    with pytest.raises(UsageError, match="8 does not divide its epoch of 21 samples"):
+        train(*(w for w in words if "train.epochs=2" not in words or w != "train.steps=6"))
+
+
+def test_a_stream_that_the_batch_divides_has_a_dataloaders_epochs(train):
+    words = own("Net", "CountedModule", "zoo_streams", data__count=24, data__drop_last=False)
+    record = train(*words, *(word for word in RUN if "shuffle" not in word))
+    torch.manual_seed(0)
+    data, model = zoo_streams.Counted(24), zoo_streams.Net()
+    losses, _ = plain_loop(model, data, lambda model, x, y: F.cross_entropy(model(x), y))
+    assert record.losses == approx(losses, abs=1e-6)

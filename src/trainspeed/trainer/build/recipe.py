@@ -28,10 +28,12 @@ def epochs_of(resolved: ResolvedConfig, data: Data) -> Epochs:
     if isinstance(data.train, IterableDataset):
         if config.dataloader.drop_last:
             raise UsageError("An iterable data set is never cut. Leave dataloader.drop_last out.")
-        if config.train.epochs and size and size % batch:
+        if last != "filled" and size and size % batch:
+            other = "name the data set in place of the DataModule, and " * bool(data.loader)
             raise UsageError(
                 f"An iterable data set gives whole batches only, and {batch:,} does not divide its "
-                f"{size:,} samples. Use a batch size that does, or count in train.steps."
+                f"epoch of {size:,} samples. Use a batch size that does, or {other}count the run "
+                "and its scheduler in steps."
             )
         last = "filled"
     if last != "filled" and size and size < batch:
