@@ -189,3 +189,16 @@ def test_the_hooks_add_no_graph_to_a_script_that_compiles_itself(train, tmp_path
         alone.stdout.startswith("graphs")
         and alone.stdout in (tmp_path / "run-1/rank-0.log").read_text()
     )
+
+
+@pytest.mark.parametrize("how", ["start_method=auto", "script.finish=true"])
+def test_the_memory_is_the_scripts_own_however_it_starts(train, how):
+    loop = """
+    import torchvision
+    held = torch.ones(200 * 2**18)
+    for _ in range(20):
+        step()
+    """
+    record = train(written(loop), how)
+    assert record.facts["started_by"] == ("fork" if "auto" in how else "spawn")
+    assert 200 < record.metrics.peak_memory_mb < 260  # torch._dynamo alone would add 150

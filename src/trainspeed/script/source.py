@@ -12,20 +12,8 @@ from typing import Any
 
 from trainspeed.config.resolve import ResolvedConfig
 from trainspeed.protocol import RunScript
+from trainspeed.script.inside.memory import INDUCTOR, PRELOADED
 
-_PRELOADED = {
-    "torchvision": "torchvision",
-    "timm": "timm",
-    "transformers": "transformers.modeling_utils",
-    "accelerate": "accelerate",
-    "lightning": "lightning",
-    "pytorch_lightning": "pytorch_lightning",
-    "pandas": "pandas",
-    "datasets": "datasets",
-    "hydra": "hydra",
-    "wandb": "wandb",
-}
-"""Libraries that are slow to import, and start no thread as they do."""
 _SETS_VARIABLES = re.compile(rb"environ(\[[^]]*\]\s*=[^=]|\.(setdefault|update))|putenv|dotenv")
 
 
@@ -54,7 +42,7 @@ def may_fork(command: Sequence[str]) -> bool:
         for path in (file, *beside.glob("*.py"))
         if path.stem in {file.stem, *_imports(file)}
     )
-    if not _imports(file) & {"torch", *_PRELOADED}:  # then only its own process can tell
+    if not _imports(file) & {"torch", *PRELOADED}:  # then only its own process can tell
         return False
     return own.isdisjoint(sys.modules) and not any(map(_SETS_VARIABLES.search, texts))
 
@@ -63,11 +51,11 @@ def script_job(
     resolved: ResolvedConfig, folder: Path, parity: dict[str, Any] | None = None
 ) -> RunScript:
     file = python_file(resolved.config.script.words(resolved.config.vars))
-    names = _imports(file) & _PRELOADED.keys() if file else set()
+    names = _imports(file) & PRELOADED.keys() if file else set()
     if resolved.layout.gpus:  # the others may start CUDA as they load, which spoils a fork
         names &= {"torchvision", "timm", "pandas", "hydra", "wandb"}
-    imports = [_PRELOADED[name] for name in sorted(names)]
-    imports += ["torch._inductor.compile_fx"] * (resolved.config.compile.name != "none")
+    imports = [PRELOADED[name] for name in sorted(names)]
+    imports += [INDUCTOR] * (resolved.config.compile.name != "none")
     return RunScript(resolved, folder, tuple(imports), parity)
 
 

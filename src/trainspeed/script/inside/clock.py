@@ -1,15 +1,13 @@
 """Times a script's steps and reads its numbers, without making it wait for its GPU."""
 
-import re
-import sys
 import time
 from collections import deque
-from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from trainspeed.script.inside.memory import Resident
 from trainspeed.script.inside.orders import Report
 
 _SEND_EVERY_S, _MEMORY_EVERY_S = 0.005, 0.25
@@ -28,15 +26,9 @@ def local(tensor: Any) -> Tensor:
     return own
 
 
-def resident_mb(field: str) -> float | None:
-    if sys.platform != "linux":
-        return None
-    return int(re.findall(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[0]) / 1024
-
-
 class Clock:
-    def __init__(self, report: Report) -> None:
-        self._report, self._resident_at_start = report, resident_mb("VmRSS")
+    def __init__(self, report: Report, resident: Resident) -> None:
+        self._report, self._resident = report, resident
         self.device = torch.device("cpu")
         self._began: Any = None
         self._waiting: deque[tuple[Any, Any, dict[str, Any]]] = deque()
@@ -65,8 +57,7 @@ class Clock:
     def peak_memory_mb(self) -> float | None:
         if self.device.type == "cuda":
             return torch.cuda.max_memory_allocated(self.device) / 2**20
-        peak = resident_mb("VmHWM")
-        return peak and max(0.0, peak - (self._resident_at_start or 0))
+        return self._resident.peak_mb()
 
     def _mark(self) -> Any:
         if self.device.type != "cuda":

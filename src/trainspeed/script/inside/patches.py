@@ -18,6 +18,7 @@ from torch.utils.data import DataLoader, dataloader
 
 from trainspeed.script.inside import places, seeding
 from trainspeed.script.inside.inputs import feed_of, size_of, tensors_in
+from trainspeed.script.inside.memory import Resident
 from trainspeed.script.inside.orders import Orders
 from trainspeed.script.inside.redirect import Mirror
 from trainspeed.script.inside.watch import Watch, leaves
@@ -25,10 +26,10 @@ from trainspeed.script.inside.watch import Watch, leaves
 F = TypeVar("F", bound=Callable[..., Any])
 
 
-def install(orders: Orders, mirror: Mirror | None) -> None:
+def install(orders: Orders, mirror: Mirror | None, resident: Resident) -> None:
     if orders.parity:
         seeding.seed_torch()
-    watch = Watch(orders)
+    watch = Watch(orders, resident)
     os.register_at_fork(after_in_child=watch.start_anew)
     atexit.register(watch.finish)
     for patch in (_modules, _backward, _optimizers, _loaders, _autocast):

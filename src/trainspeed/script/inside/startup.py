@@ -11,6 +11,7 @@ from types import ModuleType
 from typing import Any
 
 from trainspeed.script.inside import redirect, seeding
+from trainspeed.script.inside.memory import LIBRARIES, Resident
 from trainspeed.script.inside.orders import TORCH_IMPORTED, Orders
 
 Hook = Callable[[Any], object]
@@ -19,8 +20,8 @@ Hook = Callable[[Any], object]
 class _AfterImport:
     """A finder that finds nothing itself."""
 
-    def __init__(self, hooks: dict[str, Hook]) -> None:
-        self._hooks = hooks
+    def __init__(self, hooks: dict[str, Hook], resident: Resident) -> None:
+        self._hooks, self._resident = hooks, resident
 
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
         if (hook := self._hooks.pop(name, None)) is None:
@@ -31,9 +32,10 @@ class _AfterImport:
             execute = spec.loader.exec_module
 
             def exec_module(module: ModuleType) -> None:
-                execute(module)
-                if due := self._hooks.pop(module.__name__, None):
-                    due(module)
+                with self._resident.leaving_out():
+                    execute(module)
+                    if due := self._hooks.pop(module.__name__, None):
+                        due(module)
 
             spec.loader.exec_module = exec_module  # type: ignore[method-assign]
         return spec
@@ -42,7 +44,10 @@ class _AfterImport:
 def install() -> None:
     orders = Orders.given()
     mirror = redirect.install(orders.mirror, orders.writable) if orders.mirror else None
-    hooks: dict[str, Hook] = {"torch": lambda torch: _hook_torch(orders, mirror)}
+    resident = Resident()
+    os.register_at_fork(after_in_child=resident.reset)
+    hooks: dict[str, Hook] = dict.fromkeys(LIBRARIES, lambda library: None)
+    hooks["torch"] = lambda torch: _hook_torch(orders, mirror, resident)
     if orders.steps is not None:
         hooks |= {"wandb": _silence_wandb, "mlflow": functools.partial(_confine_mlflow, orders)}
     if orders.parity:
@@ -50,14 +55,14 @@ def install() -> None:
         hooks["numpy.random"] = seeding.seed_numpy
     for name in [name for name in hooks if name in sys.modules]:
         hooks.pop(name)(sys.modules[name])
-    sys.meta_path.insert(0, _AfterImport(hooks))
+    sys.meta_path.insert(0, _AfterImport(hooks, resident))
 
 
-def _hook_torch(orders: Orders, mirror: redirect.Mirror | None) -> None:
+def _hook_torch(orders: Orders, mirror: redirect.Mirror | None, resident: Resident) -> None:
     from trainspeed.script.inside import patches
 
     Path(orders.folder, TORCH_IMPORTED).touch()
-    patches.install(orders, mirror)
+    patches.install(orders, mirror, resident)
 
 
 def _silence_wandb(wandb: Any) -> None:

@@ -19,6 +19,7 @@ from trainspeed.libraries import imported_versions
 from trainspeed.script.inside import places
 from trainspeed.script.inside.clock import Clock, local, number
 from trainspeed.script.inside.inputs import Feed, InputLayout, first_input
+from trainspeed.script.inside.memory import Resident
 from trainspeed.script.inside.orders import Orders, Report
 from trainspeed.script.inside.profiling import Profile, compiled_graphs
 from trainspeed.script.inside.settings import Settings
@@ -37,8 +38,8 @@ class _Step:
 
 
 class Watch:
-    def __init__(self, orders: Orders) -> None:
-        self._orders, self.report = orders, Report(orders.folder)
+    def __init__(self, orders: Orders, resident: Resident) -> None:
+        self._orders, self._resident, self.report = orders, resident, Report(orders.folder)
         self.settings = Settings(orders.settings, self.report, in_parity=bool(orders.parity))
         self.roots: weakref.WeakKeyDictionary[nn.Module, bool] = weakref.WeakKeyDictionary()
         """For each outermost module, whether it has parameters."""
@@ -57,7 +58,7 @@ class Watch:
             from trainspeed.script.inside.snapshot import Snapshot
 
             self.snapshot = Snapshot(self.report, **orders.parity)
-        self._clock, self._step, self._done = Clock(self.report), _Step(), 0
+        self._clock, self._step, self._done = Clock(self.report, self._resident), _Step(), 0
         self._profile = orders.profiler and Profile(orders.folder, **orders.profiler)
         self._trained: weakref.WeakSet[nn.Module] = weakref.WeakSet()
         self._first: tuple[weakref.ref[nn.Module], InputLayout] | None = None
