@@ -69,6 +69,13 @@ class Classifier(L.LightningModule):
         return {"optimizer": optimizer, "lr_scheduler": {"scheduler": cycle, "interval": "step"}}
 
 
+class Masked(Classifier):
+    def training_step(self, batch):
+        figures = zoo_recipes.masked_figures(self.net, batch)
+        self.log_dict(figures, batch_size=len(batch[0]))
+        return figures["loss"]
+
+
 class Gan(zoo_recipes.Gan, L.LightningModule):
     def __init__(self):
         super().__init__()

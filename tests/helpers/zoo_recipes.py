@@ -46,10 +46,19 @@ def weighted_step(model, batch):
     return {"loss": loss, "fit": fit, "size": size.item(), "both": (loss + 1).detach()}
 
 
-def masked_figure(model, batch):
+def masked_figures(model, batch):
+    """Its loss goes by the samples, and each further number by a mask."""
     x, y = batch
-    scores = model(x)
-    return {"loss": F.cross_entropy(scores, y), "size": scores[y > 0].square().mean()}
+    scores, kept = model(x), y > 0
+    hits = (scores.argmax(1) == y) & kept
+    return {
+        "loss": scores.square().mean(),
+        "size": (scores.square().sum(1) * kept).sum() / kept.sum(),
+        "fit": F.cross_entropy(scores, y, ignore_index=0),
+        "share": (hits.sum() / kept.sum()).detach(),
+        "cast": hits.sum().float() / kept.sum(),
+        "percent": 100 * hits.sum() / kept.sum(),
+    }
 
 
 def eval_step(model, batch):

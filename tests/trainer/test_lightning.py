@@ -127,3 +127,11 @@ def test_the_parity_check_takes_a_module(modules, sweep, model):
 def test_what_would_not_be_used_as_it_is_is_refused(modules, train, model, words, message):
     with pytest.raises(UsageError, match=message):
         train(*own(model, "Points", "zoo_lightning"), *words)
+
+
+@pytest.mark.usefixtures("modules")
+def test_a_logged_mean_over_a_mask_is_the_whole_batchs(train):
+    words = *own("Masked", "Points", "zoo_lightning"), *FIT
+    alone, spread = train(*words), train(*words, "parallel=ddp", "train.grad_accum=2")
+    assert len(alone.terms) == 5
+    assert spread.terms == {name: approx(each, abs=1e-4) for name, each in alone.terms.items()}

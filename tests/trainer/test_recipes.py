@@ -116,22 +116,22 @@ def test_a_steps_further_terms_are_those_of_the_whole_batch(train):
     assert record.terms == {"fit": approx(wanted, abs=1e-5)}
 
 
+@pytest.mark.parametrize("step", [zoo_recipes.weighted_step, zoo_recipes.masked_figures])
 @pytest.mark.parametrize(
     "layout", some(["parallel=ddp train.grad_accum=2", "", "parallel=fsdp"], 3)
 )
-def test_so_are_those_with_class_weights_or_a_mask(train, layout):
+def test_so_are_those_with_class_weights_or_a_mask(train, layout, step):
     words = *PLAIN, "optimizer.lr=0", "train.eval_every=epoch", *layout.split()
-    record = train(*words, "train.step=zoo_recipes.weighted_step")
+    record = train(*words, f"train.step=zoo_recipes.{step.__name__}")
     torch.manual_seed(0)
-    model, names = zoo.Net().requires_grad_(False), ("fit", "size", "both")
-    steps = [zoo_recipes.weighted_step(model, batch) for batch in batches()]
+    model = zoo.Net().requires_grad_(False)
+    steps = [step(model, batch) for batch in batches()]
+    whole = step(model, zoo_recipes.points()[1].tensors)
+    names = whole.keys() - {"loss"}
     assert record.terms == {n: approx([float(each[n]) for each in steps], abs=1e-5) for n in names}
-    whole = zoo_recipes.weighted_step(model, zoo_recipes.points()[1].tensors)
     assert record.evaluations[-1]["metrics"] == approx(
         {n: float(whole[n]) for n in names}, abs=1e-5
     )
-    plain = train(*words, "train.step=zoo_recipes.masked_figure")
-    assert plain.evaluations[-1]["metrics"] == approx({"size": whole["size"]}, abs=1e-5)
 
 
 def test_muon_in_bf16_is_torchs_own(train, tmp_path):

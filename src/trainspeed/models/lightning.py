@@ -30,7 +30,11 @@ class TrainingStep(UsersCode):
             outcome = outcome_of(output, self._name)
         others = output if isinstance(output, Mapping) else {}
         host.output = None if output is None else {**others, "loss": outcome.loss.detach()}
-        return outcome._replace(logged=(outcome.logged or {}) | _logged(host, outcome.loss))
+        logged = {name: each for name, each in host.take_logged().items() if name != "loss"}
+        return outcome._replace(
+            logged=(outcome.logged or {}) | _as_terms(logged, outcome.loss),
+            returned=(outcome.returned or {}) | {name: each[0] for name, each in logged.items()},
+        )
 
 
 class ValidationStep(UsersCode):
@@ -59,7 +63,7 @@ class ValidationStep(UsersCode):
         if self._own:
             output = module.validation_step(micro_batch, *[index] * self._indexed)
         host.call("on_validation_batch_end", output, micro_batch, index)
-        logged = _logged(host, beside := next(module.parameters()))
+        logged = _as_terms(host.take_logged(), beside := next(module.parameters()))
         returned = output.get("loss") if isinstance(output, Mapping) else output
         losses = [logged[name] for name in ("val_loss", "val/loss") if name in logged]
         if isinstance(returned, Tensor) and not returned.dim():
@@ -101,6 +105,5 @@ def _takes_index(method: Any) -> bool:
     return len(needed) != 1
 
 
-def _logged(host: Any, beside: Tensor) -> Terms:
-    logged = host.take_logged().items()
-    return {name: Term(as_number(v, beside), size) for name, (v, size) in logged if is_number(v)}
+def _as_terms(logged: Mapping[str, tuple[Any, int | None]], beside: Tensor) -> Terms:
+    return {name: Term(as_number(v, beside), n) for name, (v, n) in logged.items() if is_number(v)}

@@ -59,6 +59,8 @@ class Findings:
     reads_batch: bool = False
     branches: bool = False
     in_model: bool = False
+    logs_counts: bool = False
+    """A number beside the loss is a mean over a count that follows the batch's values."""
 
 
 class _Pass(NamedTuple):
@@ -142,8 +144,8 @@ class _Inspector:
                     reseed(seed)
                 with nullcontext() if traits.differentiates else lean, observer.watching():
                     with seen:
-                        loss = objective.task(objective.module, micro_batch).loss
-                    addends = seen.addends(loss)
+                        outcome = objective.task(objective.module, micro_batch)
+                    addends = seen.addends(loss := outcome.loss)
                 buffers = self._note_changes(observer)
                 extremes = {name: observer.extreme(objective.get_buffer(name)) for name in buffers}
         except UsageError:
@@ -157,6 +159,9 @@ class _Inspector:
         traits.written |= {self._names[weight] for weight in traces.written}
         traits.stateful |= traces.any
         self._walk(loss, observer)
+        for number in (outcome.returned or {}).values():
+            means = (seen.means_in(number) or {}).values()
+            self.found.logs_counts |= any(isinstance(each.count, Tensor) for each in means)
         plain = {key: _plain(addend, observer) for key, addend in addends.items()}
         trial = Trial(samples, targets, loss.item(), plain, seen.visits.total())
         self._passes.append(_Pass(trial, observer, buffers, extremes))

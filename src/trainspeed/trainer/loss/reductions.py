@@ -72,6 +72,8 @@ class Addend:
     """The parts add up to the whole only if none of these depends on the batch."""
     muted: bool = False
     """It was multiplied by 0, as a weight that is warming up is. `value` leaves that out."""
+    tally: bool = False
+    """It began as a sum of integers, as an accuracy does. In a product it is the weight."""
 
 
 class Reductions(TorchFunctionMode):
@@ -85,6 +87,8 @@ class Reductions(TorchFunctionMode):
         self._copies: dict[int, tuple[Any, Tensor]] = {}
         """What `detach` and `item` gave, each with the term that it was taken of."""
         self._sums: list[Tensor] = []
+        self._tallies: dict[int, Tensor] = {}
+        """Sums of integers and their multiples, which are terms once they turn into floats."""
         self._last_count: Tensor | float = 1.0
 
     def addends(self, loss: Tensor) -> dict[str, Addend]:
@@ -181,6 +185,8 @@ class Reductions(TorchFunctionMode):
         name = getattr(func, "__name__", "")
         if name in ("sum", "count_nonzero"):
             self._sums.append(result)
+            if not result.is_floating_point():
+                self._tallies[id(result)] = result
         if not result.is_floating_point() or not args:
             return result
         if func is torch.stack:
@@ -205,6 +211,9 @@ class Reductions(TorchFunctionMode):
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def _arithmetic(self, func: Any, operation: str, args: Any, kwargs: dict[str, Any]) -> Any:
         left, right = args[0], args[0] if operation in ("same", "neg") else args[:2][-1]
+        scaled = operation == "mul" and not isinstance(right, Tensor)
+        if id(left) in self._tallies and (scaled or operation in ("same", "div")) and not kwargs:
+            return self._on_a_tally(func, operation, args)
         tracked = id(left) in self._known or id(right) in self._known
         floats = [each for each in (left, right) if _is_float(each)]
         plain = operation == "same" or (len(args) <= 2 and not kwargs)
@@ -232,6 +241,17 @@ class Reductions(TorchFunctionMode):
             self._keep(result, addends)
         return result
 
+    def _on_a_tally(self, func: Any, operation: str, args: Any) -> Any:
+        tally = args[0]
+        result = func(tally, _not_zero(args[1], tally)) if operation == "div" else func(*args)
+        if _is_float(result):
+            term = replace(self._new("sum", tally.float(), 1.0), tally=True)
+            term = self._over(term, args[1]) if operation == "div" else term
+            self._keep(result, [term])
+        elif isinstance(result, Tensor):
+            self._tallies[id(result)] = result
+        return result
+
     def _times(self, term: Addend, factor: Any) -> Addend:
         if not isinstance(factor, Tensor) and factor == 0:
             return replace(term, muted=True)
@@ -242,11 +262,12 @@ class Reductions(TorchFunctionMode):
 
     def _over(self, term: Addend, divisor: Any) -> Addend:
         quotient = term.value / _not_zero(_scalar(divisor), term.value)
+        unclamped = any(divisor is each for each in self._sums)
         divided, divisor = _scaled(term, quotient, divisor)
         if term.kind == "mean" and not isinstance(divisor, Tensor):
             return divided
         count = term.count * abs(divisor)
-        if term.kind == "sum" and len(self._sums) > 1 and _may_be_one(divisor):
+        if term.kind == "sum" and len(self._sums) > 1 and _may_be_one(divisor) and not unclamped:
             # `max(n, 1)` hides an empty part: both its total and its n are then sums of zero.
             zeros = sum((each == 0).to(term.value.device) for each in self._sums)
             count = count * ~((term.value == 0) & (divisor == 1) & (zeros > 1))
@@ -258,7 +279,7 @@ class Reductions(TorchFunctionMode):
     def _likeness(self, factor: Any) -> int:
         """Which of two factors is the term, and which its weight."""
         _, addends = self._known.get(id(factor), (None, []))
-        reduced = any(each.kind != "unknown" for each in addends)
+        reduced = any(each.kind != "unknown" and not each.tally for each in addends)
         return isinstance(factor, Tensor) + _is_float(factor) + reduced
 
     def _of(
