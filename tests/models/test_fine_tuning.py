@@ -278,7 +278,7 @@ def test_a_sweep_finds_packed_and_padded_equivalent(sweep):
     verdicts = sorted(("precision=fp32" in row.overrides, row.parity) for row in summary.rows)
     assert verdicts == [(False, "reduced_precision")] * 4 + [(True, "equivalent")] * 4
     for row in summary.rows:
-        assert row.compared_with.endswith("padded") == ("data.pack=true" in row.overrides)
+        assert row.compared_with.endswith("padded") == ("data.pack=True" in row.overrides)
 
 
 @pytest.mark.slow

@@ -72,7 +72,7 @@ def test_no_rows_give_zero():
 @pytest.fixture
 def compare(train):
     def run(model, layout="", tolerance=1e-4):
-        words = *model.split(), *RUN.split()
+        words = *RUN.split(), *model.split()
         plain = train(*words, "train.chunked_loss=false")
         chunked = train(*words, "train.chunked_loss=true", *layout.split())
         assert (plain.facts["chunked_loss"], chunked.facts["chunked_loss"]) == (False, True)
@@ -93,7 +93,8 @@ LAYOUTS = [
     (PADDED, "parallel=fsdp train.grad_accum=2", 1e-4),
     (PADDED, "parallel=tp", 1e-4),
     (PADDED, "parallel=deepspeed train.grad_accum=2", 1e-4),
-    (f"model=palm {GPT}", "parallel=ddp precision=bf16_master", 0.02),
+    # At the others' rate this model diverges, which magnifies bf16's rounding.
+    (f"model=palm {GPT} optimizer.lr=0.1", "parallel=ddp precision=bf16_master", 0.02),
     (GPT, "parallel=fsdp parallel.tensor=2 precision=amp", 0.02),
     (GPT, "precision=amp_fp16 precision.loss_scale=1024", 0.005),
     (PADDED, "parallel=ddp compile=inductor compile.fullgraph=true", 1e-4),
