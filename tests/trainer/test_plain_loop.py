@@ -84,7 +84,8 @@ REFUSED = {
     ("first_batch", "parallel=fsdp"): "changes the weight centre",
     ("first_batch", "parallel=ddp"): "changes the weight centre",
 }
-if not hasattr(FSDPModule, "set_reduce_scatter_unused_params"):  # torch 2.11
+OLD_FSDP = not hasattr(FSDPModule, "set_reduce_scatter_unused_params")  # torch 2.11
+if OLD_FSDP:
     REFUSED["routed", "parallel=fsdp"] = "Upgrade torch"
 
 
@@ -133,6 +134,7 @@ def may_be_refused(traits, loss, layout):
         or ("first_batch" in traits and loss == "by_length")  # it cannot be tried on pieces
         or ({"batch_norm", "unpacked"} <= set(traits) and "parallel" in layout)
         or ("slope" in traits and "fsdp" in layout)
+        or (OLD_FSDP and {"routed", "unused"} & set(traits) and "fsdp" in layout)
         or ("complex" in traits and "zero1" in layout)
     )
 

@@ -246,8 +246,8 @@ class Transforms:
             )
         if self.traits.routed and not hasattr(FSDPModule, "set_reduce_scatter_unused_params"):
             raise UsageError(
-                "This model uses other parameters for other samples, which this version of FSDP "
-                "does not take. Upgrade torch, or use parallel=zero1."
+                "This model may use other parameters for other samples, which this version of "
+                "FSDP does not take. Upgrade torch, or use parallel=zero1."
             )
         written = {
             w for name, w in self.objective.named_parameters() if name in self.traits.written
