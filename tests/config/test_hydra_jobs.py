@@ -57,6 +57,7 @@ def test_job_callbacks_hear_of_every_trial(command):
     ]
 
 
+@pytest.mark.slow
 def test_subdir_names_a_configurations_folder(command):
     words = "-m", *WATCHING, *ONCE, "hydra.sweep.subdir=job/${hydra.job.num}"
     assert command(*words, "seed=5,6").status == 0

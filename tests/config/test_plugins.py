@@ -60,6 +60,7 @@ def test_sigterm_stays_with_a_launcher_that_handles_it():
         signal.signal(signal.SIGTERM, before)
 
 
+@pytest.mark.slow
 def test_optuna_maximises_the_throughput_and_outlives_a_failed_trial(command):
     pytest.importorskip("hydra_plugins.hydra_optuna_sweeper")
     search = ["hydra/sweeper=optuna", "hydra/sweeper/sampler=grid", "hydra.sweeper.n_jobs=1"]

@@ -88,6 +88,7 @@ def test_a_model_takes_its_sizes_from_the_data(config, shape, sizes):
     assert module(torch.randn(2, *shape)).shape == (2, 3)
 
 
+@pytest.mark.slow
 def test_the_lstm_forecasts_the_wind_better_than_the_last_value_does(train, shared_data):
     file = shared_data("seattle-weather-hourly-normals.csv")
     words = "data=csv", f"data.path={file}", "data.target=wind", "train.eval_every=150"

@@ -28,6 +28,7 @@ def row(forecast, strategy, ranks, gpu="h100"):
     return found
 
 
+@pytest.mark.slow
 def test_a_job_on_two_kinds_of_gpu_has_its_time_hours_and_cost(command):
     job = "plan.gpu=[h100,l4]", "plan.price_per_hour=[4,0.1]", "plan.tokens=1e9"
     status, out, _ = command("mode=plan", *GPT, *job, "hydra.run.dir=plan")

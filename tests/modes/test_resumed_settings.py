@@ -14,7 +14,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from pytest import approx
 from safetensors.torch import load_file
-from support import ROOT, own
+from support import ROOT, own, some
 
 from trainspeed import UsageError, load_run
 from trainspeed.config.hydra.composer import Composer
@@ -68,35 +68,46 @@ CALLBACK = "+callbacks.a._target_=a.B"
 
 @pytest.mark.parametrize(
     ("first", "typed", "as_if"),
-    [
-        ("experiment=shakespeare_char seed=3", "", None),
-        ("model=resnet50 data=synthetic data.shape=[3,8,8] wandb.tags=[a,'b,c']", "", None),
-        (f"{CUSTOM} +model.most=inf +model.names={{0:cat}} +model.more={{}} +data.n='7'", "", None),
-        ("model=mlp data=csv data.path=t.csv data.target=y train.steps=9", "model=mlp", None),
-        (f"{CUSTOM} +data.count=20", CUSTOM, None),
-        ("experiment=shakespeare_char", "model=gpt optimizer=adamw", None),
-        ("precision=amp precision.loss_scale=8", "precision=fp32", "precision.loss_scale=8"),
-        (
-            "parallel=hsdp parallel.nproc=4 parallel.shard=2",
-            "parallel=ddp",
-            "parallel=ddp parallel.nproc=4",
-        ),
-        ("parallel=ddp parallel.nproc=4", "parallel=single", "parallel=single"),
-        ("parallel=single parallel=ddp", "parallel=single", "parallel=single"),
-        ("parallel=ddp", "parallel=fsdp parallel=ddp", None),
-        (f"{CUSTOM} +data.count=20", "+data.count=5 data.count=6", f"{CUSTOM} +data.count=6"),
-        ("dataloader.shuffle=false", "dataloader=fast", "dataloader=fast dataloader.shuffle=false"),
-        ("data.tokenizer=char", "data=synthetic", "data=synthetic"),
-        ("train.batch_per_rank=4", "train.batch_size=32", "train.batch_size=32"),
-        (f"{CUSTOM} +data.count=20", "data.count=5", f"{CUSTOM} +data.count=5"),
-        (f"{CUSTOM} +data.count=20", "+data.count=5", f"{CUSTOM} +data.count=5"),
-        (f"{CUSTOM} +data.count=20", "++data.count=5", f"{CUSTOM} +data.count=5"),
-        (f"{CUSTOM} +data.count=20", "~data.count", CUSTOM),
-        (f"{CALLBACK} train.clip=1", "~callbacks.a ~train.clip", "seed=0"),
-        (CALLBACK, "+callbacks.a={every:2}", f"{CALLBACK} +callbacks.a.every=2"),
-        ("train.resume=older train.allow_changed_data=true sweep.repeats=9", "", "seed=0"),
-        ("+hydra.job.env_set.A=b", "", "+environ.A=b"),
-    ],
+    some(
+        [
+            ("experiment=shakespeare_char seed=3", "", None),
+            ("model=resnet50 data=synthetic data.shape=[3,8,8] wandb.tags=[a,'b,c']", "", None),
+            (
+                f"{CUSTOM} +model.most=inf +model.names={{0:cat}} +model.more={{}} +data.n='7'",
+                "",
+                None,
+            ),
+            ("model=mlp data=csv data.path=t.csv data.target=y train.steps=9", "model=mlp", None),
+            (f"{CUSTOM} +data.count=20", CUSTOM, None),
+            ("experiment=shakespeare_char", "model=gpt optimizer=adamw", None),
+            ("precision=amp precision.loss_scale=8", "precision=fp32", "precision.loss_scale=8"),
+            (
+                "parallel=hsdp parallel.nproc=4 parallel.shard=2",
+                "parallel=ddp",
+                "parallel=ddp parallel.nproc=4",
+            ),
+            ("parallel=ddp parallel.nproc=4", "parallel=single", "parallel=single"),
+            ("parallel=single parallel=ddp", "parallel=single", "parallel=single"),
+            ("parallel=ddp", "parallel=fsdp parallel=ddp", None),
+            (f"{CUSTOM} +data.count=20", "+data.count=5 data.count=6", f"{CUSTOM} +data.count=6"),
+            (
+                "dataloader.shuffle=false",
+                "dataloader=fast",
+                "dataloader=fast dataloader.shuffle=false",
+            ),
+            ("data.tokenizer=char", "data=synthetic", "data=synthetic"),
+            ("train.batch_per_rank=4", "train.batch_size=32", "train.batch_size=32"),
+            (f"{CUSTOM} +data.count=20", "data.count=5", f"{CUSTOM} +data.count=5"),
+            (f"{CUSTOM} +data.count=20", "+data.count=5", f"{CUSTOM} +data.count=5"),
+            (f"{CUSTOM} +data.count=20", "++data.count=5", f"{CUSTOM} +data.count=5"),
+            (f"{CUSTOM} +data.count=20", "~data.count", CUSTOM),
+            (f"{CALLBACK} train.clip=1", "~callbacks.a ~train.clip", "seed=0"),
+            (CALLBACK, "+callbacks.a={every:2}", f"{CALLBACK} +callbacks.a.every=2"),
+            ("train.resume=older train.allow_changed_data=true sweep.repeats=9", "", "seed=0"),
+            ("+hydra.job.env_set.A=b", "", "+environ.A=b"),
+        ],
+        3,
+    ),
 )
 def test_what_is_typed_wins_and_the_rest_is_the_earlier_runs(first, typed, as_if):
     assert resumed(first, typed) == config_of(as_if or first)

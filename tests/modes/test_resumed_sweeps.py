@@ -11,7 +11,7 @@ import pytest
 from by_hand import SGD, net
 from made_up import Made, summary_of
 from pytest import approx
-from support import ROOT, faulty, own
+from support import ROOT, faulty, own, some
 
 from trainspeed import load_run, load_sweep
 from trainspeed.results.checkpoints import saved
@@ -130,6 +130,7 @@ class Net(zoo.Net):
 """
 
 
+@pytest.mark.slow
 def test_after_an_edit_trials_and_checks_run_again_and_the_old_are_kept(sweep):
     words = [*net("Net", steps=4), "model._target_=mine.Net", "precision=fp32,amp"]
     words += ["measure.mfu=false", "sweep.repeats=1"]
@@ -167,6 +168,7 @@ def test_a_trial_that_failed_in_its_import_runs_again_once_that_is_mended(sweep)
     assert sweep(*words).rows[0].status == "ok"
 
 
+@pytest.mark.slow
 def test_a_check_whose_process_was_killed_runs_again(sweep):
     words = faulty("sweep.repeats=1")
     folder = Path("sweep", sweep(*words).rows[0].trials[0]).parent
@@ -178,6 +180,7 @@ def test_a_check_whose_process_was_killed_runs_again(sweep):
     assert load_parity(folder).verdict == "equivalent"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("kills", "status"), [(1, "ok"), (2, "failed")])
 def test_one_killed_trial_of_the_starting_point_does_not_end_a_tuning(command, kills, status):
     words = [*faulty(), "model._target_=zoo_saving.killed", f"+model.times={kills}"]
@@ -187,7 +190,7 @@ def test_one_killed_trial_of_the_starting_point_does_not_end_a_tuning(command, k
     assert [each.status for each in tuned.trials[:2]] == ["killed", status]
 
 
-@pytest.mark.parametrize("how", ["never opened", "closed", "reader gone"])
+@pytest.mark.parametrize("how", some(["never opened", "closed", "reader gone"], 3))
 def test_a_run_outlives_its_stdout(command, monkeypatch, how):
     reader, writer = os.pipe()
     os.close(reader)

@@ -12,7 +12,7 @@ import time
 from pathlib import Path
 
 import pytest
-from support import faulty, marked, start, survivors, wait_until
+from support import faulty, marked, some, start, survivors, wait_until
 
 from trainspeed import load_run
 
@@ -96,7 +96,7 @@ def test_a_sweep_killed_at_a_random_moment_leaves_nothing_and_resumes(command, t
 
 
 # The writes: the manifest, two for each trial, then the four result files.
-@pytest.mark.parametrize("room", [0, 4, 6])
+@pytest.mark.parametrize("room", some([0, 4, 6], 3))
 def test_a_full_disk_is_named_and_harms_no_finished_result(command, monkeypatch, room):
     writes = itertools.count()
 

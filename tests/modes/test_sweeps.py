@@ -172,6 +172,7 @@ def test_a_grid_can_grow_and_failures_can_be_retried(sweep):
     assert results()[rows[0].trials[0]] == before[rows[0].trials[0]]
 
 
+@pytest.mark.slow
 def test_resuming_says_that_the_hardware_has_changed(command):
     grid = ["-m", *faulty(NO_PARITY, "hydra.sweep.dir=sweep")]
     command(*grid, "sweep.repeats=1")

@@ -14,7 +14,7 @@ from unittest.mock import Mock
 
 import pytest
 from pytest import approx
-from support import ROOT, own, wait_until
+from support import ROOT, own, some, wait_until
 from wandb_server import read_offline
 
 from trainspeed.config.hydra.amend import merged
@@ -261,7 +261,7 @@ def test_doubts_about_the_confirmation_are_passed_on_once(bench_of):
     assert bench.journal.warnings == [load, f"Confirming the starting point: {queue}"]
 
 
-@pytest.mark.parametrize("trial_s", [5, 8, 16, 25, 40])
+@pytest.mark.parametrize("trial_s", some([5, 8, 16, 25, 40]))
 @pytest.mark.parametrize("gain", [1, 3])
 def test_a_tight_budget_is_spent_and_the_one_that_is_named_will_do(
     search, monkeypatch, trial_s, gain
@@ -341,11 +341,14 @@ def test_a_faster_setting_that_does_not_fit_gets_a_smaller_micro_batch(search):
 
 @pytest.mark.parametrize(
     "words",
-    [
-        "model=vit dataloader.num_workers=0 train.batch_size=32",
-        "experiment=shakespeare_char optimizer.lr=1e-4 parallel=ddp seed=3",
-        "model=custom model._target_=a.B +model.name='007' data=custom data._target_=a.C",
-    ],
+    some(
+        [
+            "model=vit dataloader.num_workers=0 train.batch_size=32",
+            "experiment=shakespeare_char optimizer.lr=1e-4 parallel=ddp seed=3",
+            "model=custom model._target_=a.B +model.name='007' data=custom data._target_=a.C",
+        ],
+        3,
+    ),
 )
 def test_commands_and_presets_compose_to_what_was_measured(composer, tmp_path, words):
     (overrides, config), _ = composer.single(words.split())
@@ -360,7 +363,7 @@ def test_commands_and_presets_compose_to_what_was_measured(composer, tmp_path, w
     assert Composer(tmp_path).single(["experiment=tuned"])[0][1] == wanted
 
 
-@pytest.mark.parametrize("name", ["tuned", "mine"])
+@pytest.mark.parametrize("name", some(["tuned", "mine"]))
 def test_a_preset_keeps_what_the_users_own_preset_set(tmp_path, name):
     for folder in ("own", "out"):
         (tmp_path / folder / "experiment").mkdir(parents=True)
@@ -472,6 +475,7 @@ def test_the_diagnosis_leads_and_an_interrupted_tuning_goes_on(command, monkeypa
     assert outcome.status == 2 and "other settings" in outcome.err
 
 
+@pytest.mark.slow
 def test_a_start_that_runs_out_of_memory_is_split(command):
     words = "+model.most_samples=1 train.batch_size=2 precision=fp32"
     assert command(*paced(words)).status == 0

@@ -2,7 +2,7 @@
 
 import pytest
 from pytest import approx
-from support import TINY_GPT, cases
+from support import TINY_GPT, cases, some
 from torch import nn
 
 from trainspeed.parallel.fsdp_dtypes import cast_units
@@ -26,7 +26,13 @@ FIRST_BLOCK = 12 * 32 * 32 + 13 * 32
 
 @pytest.mark.parametrize(
     ("more", "reductions", "parts"),
-    [("", 1, 1), ("train.grad_accum=2", 1, 2), ("train.grad_accum=2 parallel.no_sync=false", 2, 2)],
+    some(
+        [
+            ("", 1, 1),
+            ("train.grad_accum=2", 1, 2),
+            ("train.grad_accum=2 parallel.no_sync=false", 2, 2),
+        ]
+    ),
 )
 def test_amp_gathers_16_bits_and_reduces_once_a_step(train, ddp, more, reductions, parts):
     record = train(*RUN, "parallel=fsdp", "precision=amp", *more.split())

@@ -71,7 +71,7 @@ def test_dropped_tokens_are_counted_over_all_ranks(train):
     assert two == approx(one) and one["dropped_token_fraction"] > 0
 
 
-@pytest.mark.parametrize("parallel", ["ddp", "zero1", "fsdp", "deepspeed"])
+@pytest.mark.parametrize("parallel", some(["ddp", "zero1", "fsdp", "deepspeed"]))
 def test_unused_frozen_and_scalar_parameters_train_as_in_one_process(train, parallel):
     losses = by_hand.loop(lambda: zoo.Net(spare=True), steps=4)[1]
     record = train(*net("Net", *SGD, f"parallel={parallel}", steps=4, spare=True))

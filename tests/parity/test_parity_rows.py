@@ -111,6 +111,7 @@ def test_rows_that_differ_in_a_variable_are_peers():
     assert (peer.name, peer.keys) == ("first", ["environ.KERNEL"])
 
 
+@pytest.mark.slow
 def test_a_key_that_is_meant_to_change_the_mathematics_can_be_named(sweep):
     grid = *MODEL, "+model.temperature=1,2", "+model.kernel=stock,wrong_sign"
     remedy = "sweep.changes_mathematics=[model.temperature]"

@@ -14,7 +14,7 @@ from dataclasses import fields
 import pytest
 from made_up import Made, around, save, summary_of
 from markdown_it import MarkdownIt
-from support import ROOT
+from support import ROOT, some
 
 from trainspeed.errors import UsageError
 from trainspeed.report import format as fmt
@@ -124,7 +124,7 @@ READ = ("train", "layout", "parallel")
 ODD = [None, "x", -1, 0, 10**400, 1.5, True, [], [None], ["x"], {}, {"a": 1}]
 
 
-@pytest.mark.parametrize("name", ["sweep.json", "*/parity.json", "*/1/result.json"])
+@pytest.mark.parametrize("name", some(["sweep.json", "*/parity.json", "*/1/result.json"], 3))
 def test_a_value_of_the_wrong_shape_is_named_or_harmless(old, name):
     file, chance = min(old.glob(name)), random.Random(0)
     whole, refusals = file.read_text(), 0

@@ -7,6 +7,7 @@ import zlib
 from pathlib import Path
 
 import pytest
+from support import some
 
 from trainspeed.errors import UsageError
 from trainspeed.traces import json_stream
@@ -76,11 +77,14 @@ def test_a_gzip_past_the_limit_is_refused_after_a_sample(parsed, how):
 
 @pytest.mark.parametrize(
     ("real_mb", "filler", "cause"),
-    [
-        (0, b"{},", "holds no PyTorch operator"),
-        (2, b"{},", "too many events"),
-        (0, b'{"ph":"X","cat":"cpu_op","name":"aten::mm","ts":1,"dur":1},', "too many events"),
-    ],
+    some(
+        [
+            (0, b"{},", "holds no PyTorch operator"),
+            (2, b"{},", "too many events"),
+            (0, b'{"ph":"X","cat":"cpu_op","name":"aten::mm","ts":1,"dur":1},', "too many events"),
+        ],
+        3,
+    ),
 )
 def test_a_flood_of_small_events_is_refused_after_a_sample(parsed, real_mb, filler, cause):
     """Half a billion of the smallest, within the limit on size."""

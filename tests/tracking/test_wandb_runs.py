@@ -14,6 +14,7 @@ from trainspeed.config.schema import Wandb
 from trainspeed.tracking.wandb_settings import fitted, project, run_name, wanted_mode
 
 
+@pytest.mark.slow
 def test_each_trial_gets_its_verdict_and_the_table_a_run_of_its_own(command, server, monkeypatch):
     Path("params.yaml").write_text("seed:\n  value: 999\n")
     of_an_agent = {"SWEEP_ID": "s", "SWEEP_PARAM_PATH": Path("params.yaml").resolve()}
@@ -105,6 +106,7 @@ def test_a_key_beats_a_variable_which_beats_the_local_file_then_the_global(monke
     assert (wanted_mode(Wandb("disabled")), project(Wandb(project="key"))) == ("disabled", "key")
 
 
+@pytest.mark.slow
 def test_what_wandbs_commands_store_counts_even_from_another_folder(
     command, server, monkeypatch, tmp_path
 ):

@@ -96,7 +96,7 @@ def test_sigterm_saves_the_step_that_it_falls_in(command, train, parallel):
     assert train(*chosen, "train.resume=cut").losses == train(*chosen).losses
 
 
-@pytest.mark.parametrize("name", ["__0_0.distcp", ".metadata", "checkpoint.json"])
+@pytest.mark.parametrize("name", some(["__0_0.distcp", ".metadata", "checkpoint.json"]))
 @pytest.mark.parametrize("harm", some(["cut", "removed"]))
 def test_a_damaged_checkpoint_is_named_and_the_one_before_is_used(train, name, harm):
     whole = train(*saving(steps=8), folder="run")
@@ -159,6 +159,7 @@ def test_a_finished_run_resumes_to_its_weights_and_no_rate(command, train):
     assert checksum(Path("again/model.safetensors")).split("-")[0] != "0"
 
 
+@pytest.mark.slow
 def test_a_resumed_run_keeps_its_wandb_run(train):
     first = train(*saving("wandb.mode=offline", steps=4), folder="run")
     assert train(*saving("wandb.mode=offline"), "train.resume=run").wandb["id"] == first.wandb["id"]
@@ -175,15 +176,18 @@ def test_a_new_run_in_the_same_folder_keeps_the_earlier_ones_files(train):
 
 @pytest.mark.parametrize(
     ("words", "message"),
-    [
-        ("train.resume=nowhere", "is not a folder"),
-        ("train.resume=.", "has no checkpoints"),
-        ("train.resume=run train.steps=2", "past train.steps=2"),
-        ("train.resume=run optimizer=sgd", "was trained with optimizer.name=adamw"),
-        ("train.resume=run +model.hidden=8", "differ in blocks.0.up.weight"),
-        ("train.resume=run +model.layers=1", "differ in blocks.1"),
-        ("train.resume=run -m seed=1,2", "is for a single run"),
-    ],
+    some(
+        [
+            ("train.resume=nowhere", "is not a folder"),
+            ("train.resume=.", "has no checkpoints"),
+            ("train.resume=run train.steps=2", "past train.steps=2"),
+            ("train.resume=run optimizer=sgd", "was trained with optimizer.name=adamw"),
+            ("train.resume=run +model.hidden=8", "differ in blocks.0.up.weight"),
+            ("train.resume=run +model.layers=1", "differ in blocks.1"),
+            ("train.resume=run -m seed=1,2", "is for a single run"),
+        ],
+        3,
+    ),
 )
 def test_what_cannot_be_resumed_is_refused(command, train, words, message):
     train(*saving(steps=4), folder="run")
@@ -213,6 +217,7 @@ def test_ruined_weights_are_not_saved(train, every, kept):
     assert not Path("run/model.safetensors").exists()
 
 
+@pytest.mark.slow
 def test_going_back_to_an_older_checkpoint_keeps_the_later_ones_apart(train):
     whole = train(*saving(steps=12), folder="run")
     weights = Path("run/model.safetensors").read_bytes()

@@ -48,11 +48,14 @@ WIDER, NARROWER = "parallel=ddp train.batch_size=12", "train.batch_size=4"
 
 @pytest.mark.parametrize(
     ("data", "loader"),
-    [
-        ("mapped", ""),
-        ("mapped", "dataloader=remote dataloader.remote_ranks=2"),
-        ("streams", "dataloader.num_workers=2"),
-    ],
+    some(
+        [
+            ("mapped", ""),
+            ("mapped", "dataloader=remote dataloader.remote_ranks=2"),
+            ("streams", "dataloader.num_workers=2"),
+        ],
+        3,
+    ),
 )
 def test_each_leg_begins_where_the_last_one_ended(legs, data, loader):
     settings = "train.batch_size=7", f"{WIDER} {loader}", f"{NARROWER} {loader}"
@@ -67,12 +70,13 @@ def test_a_shuffled_epoch_is_finished_before_the_next_begins(legs):
     assert sorted(first + second[:90]) == sorted(second[90:]) == list(range(240))
 
 
+@pytest.mark.slow
 def test_a_stream_whose_ranks_take_turns_goes_on_with_any_ranks(legs):
     taken = legs("streams", "train.batch_size=7", WIDER, NARROWER, by="rank", make="numbered")
     assert list(map(sorted, taken)) == in_a_row(taken)
 
 
-@pytest.mark.parametrize("by", ["nothing", "rank"])
+@pytest.mark.parametrize("by", some(["nothing", "rank"]))
 def test_a_stream_that_counts_its_passes_is_not_moved_on_by_being_looked_at(legs, by):
     taken = legs("streams", "", "parallel=ddp", by=by, shuffle="counted", make="numbered")
     random.Random(1).shuffle(order := list(range(240)))
@@ -81,18 +85,21 @@ def test_a_stream_that_counts_its_passes_is_not_moved_on_by_being_looked_at(legs
 
 @pytest.mark.parametrize(
     ("data", "by", "settings"),
-    [
-        ("mapped", {}, (NARROWER, WIDER)),
-        ("streams", {"by": "rank"}, (NARROWER, WIDER)),
-        ("streams", {"by": "rank"}, (WIDER, NARROWER)),
-        ("streams", {"by": "nothing"}, (WIDER, NARROWER)),
-    ],
+    some(
+        [
+            ("mapped", {}, (NARROWER, WIDER)),
+            ("streams", {"by": "rank"}, (NARROWER, WIDER)),
+            ("streams", {"by": "rank"}, (WIDER, NARROWER)),
+            ("streams", {"by": "nothing"}, (WIDER, NARROWER)),
+        ]
+    ),
 )
 def test_a_checkpoint_of_the_first_release_gives_its_position_too(legs, data, by, settings):
     taken = legs(data, *settings, make="numbered", first_release=True, **by)
     assert list(map(sorted, taken)) == in_a_row(taken)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("layout", some(["parallel=ddp", "parallel=single"]))
 def test_the_shards_of_workers_each_go_on_at_another_batch_size(legs, layout):
     sizes = (f"{layout} dataloader.num_workers=2 train.batch_size={n}" for n in (8, 4, 12))
@@ -106,11 +113,14 @@ def test_the_shards_of_workers_each_go_on_at_another_batch_size(legs, layout):
 
 @pytest.mark.parametrize(
     ("by", "first", "second"),
-    [
-        ("rank+halves", "", "parallel=ddp"),
-        ("group+halves", "parallel=ddp", ""),
-        ("worker", "dataloader.num_workers=2", ""),
-    ],
+    some(
+        [
+            ("rank+halves", "", "parallel=ddp"),
+            ("group+halves", "parallel=ddp", ""),
+            ("worker", "dataloader.num_workers=2", ""),
+        ],
+        3,
+    ),
 )
 def test_shards_that_cannot_be_matched_stop_a_resume(legs, by, first, second):
     with pytest.raises(UsageError, match="would skip some samples and repeat others"):
@@ -123,7 +133,7 @@ def test_other_shards_can_be_allowed(legs):
     assert sorted(taken[1]) == [*range(12, 24), *range(132, 144)]
 
 
-@pytest.mark.parametrize("kind", ["text", "images"])
+@pytest.mark.parametrize("kind", some(["text", "images"]))
 def test_files_go_on_at_the_same_sample_with_the_same_crop(train, kind):
     common = ["optimizer=sgd", "optimizer.lr=0", "measure.mfu=false", "train.checkpoint_every=2"]
     if kind == "text":

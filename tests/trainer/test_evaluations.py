@@ -84,7 +84,7 @@ def test_a_resumed_run_remembers_its_best_its_patience_and_its_seconds(train, tm
     assert seconds == sorted(set(seconds)) and seconds[0] > 0
 
 
-@pytest.mark.parametrize(("key", "sign"), [("loss", -1), ("accuracy", 1)])
+@pytest.mark.parametrize(("key", "sign"), some([("loss", -1), ("accuracy", 1)]))
 def test_a_run_ends_at_its_target_and_a_resume_takes_no_further_step(train, tmp_path, key, sign):
     whole = train(*PLAIN, "optimizer.lr=0.01", "train.eval_every=2")
     target = whole.evaluations[3][key]

@@ -98,7 +98,7 @@ def test_only_a_later_ctrl_c_is_a_second_one(monkeypatch):
             "parallel=pp",
             "parallel=tp",
         ],
-        lambda setting: setting.split()[0][9:] in ("single", "ddp", "fsdp"),
+        lambda setting: setting in ("parallel=single", "parallel=ddp"),
     ),
 )
 def test_a_sample_that_cannot_be_read_costs_no_step(train, setting):
@@ -136,7 +136,7 @@ def test_a_killed_loader_worker_costs_no_step(train):
     assert_goes_on(train, words)
 
 
-@pytest.mark.parametrize(("parallel", "sample"), [("single", 0), ("ddp", 9)])
+@pytest.mark.parametrize(("parallel", "sample"), some([("single", 0), ("ddp", 9)]))
 def test_a_validation_sample_that_cannot_be_read_costs_no_step(train, parallel, sample):
     bad = keys("data", "damaged", validation=sample)
     words = plain(f"parallel={parallel}", "train.eval_every=4", *bad)
@@ -145,7 +145,7 @@ def test_a_validation_sample_that_cannot_be_read_costs_no_step(train, parallel, 
     assert_goes_on(train, words)
 
 
-@pytest.mark.parametrize("parallel", ["single", "ddp"])
+@pytest.mark.parametrize("parallel", some(["single", "ddp"]))
 def test_a_stop_does_not_wait_for_an_evaluation(command, train, parallel):
     slow = keys("data", "long_validation", supervisor=os.getpid())
     words = plain(f"parallel={parallel}", "train.eval_every=4", *slow)
@@ -182,7 +182,7 @@ def test_what_a_callback_does_to_the_weights_is_exported(train):
     assert not load_file("run/model.safetensors")["head.bias"].any()
 
 
-@pytest.mark.parametrize("parallel", ["single", "ddp"])
+@pytest.mark.parametrize("parallel", some(["single", "ddp"]))
 def test_the_clock_saves_a_checkpoint(train, parallel):
     words = plain(f"parallel={parallel}", *keys("callbacks.a", "Waits"), steps=60, dropout=0.3)
     record = train(*words, "train.checkpoint_minutes=0.002", folder="run", status="failed")

@@ -115,7 +115,7 @@ def test_master_weights_keep_updates_that_bf16_loses(train):
     assert gain("bf16") < exact / 3
 
 
-@pytest.mark.parametrize("parallel", ["ddp", "zero1", "fsdp"])
+@pytest.mark.parametrize("parallel", some(["ddp", "zero1", "fsdp"], 3))
 def test_fp16_counts_the_steps_that_it_skips(train, parallel):
     record = train(*net("Overflows", "precision=amp_fp16", f"parallel={parallel}", "train.clip=1"))
     assert 0 < record.metrics.skipped_steps == record.grad_norms.count(None) < 10
@@ -226,11 +226,13 @@ def test_a_layer_with_only_lazy_buffers_trains(train):
 
 @pytest.mark.parametrize(
     ("words", "message"),
-    [
-        (["model=custom", "model._target_=zoo.sparse", "data=text"], "no sparse gradients"),
-        (net("stack", "parallel=pp", first="frozen"), "stage 0 is frozen"),
-        (net("lazy", "parallel=fsdp", "parallel.meta_init=true"), "size of a Lazy"),
-    ],
+    some(
+        [
+            (["model=custom", "model._target_=zoo.sparse", "data=text"], "no sparse gradients"),
+            (net("stack", "parallel=pp", first="frozen"), "stage 0 is frozen"),
+            (net("lazy", "parallel=fsdp", "parallel.meta_init=true"), "size of a Lazy"),
+        ]
+    ),
 )
 def test_a_model_that_the_setting_cannot_train_is_refused(command, words, message):
     status, _, err = command(*words)

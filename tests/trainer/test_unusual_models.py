@@ -129,12 +129,14 @@ def test_zero1_shares_the_updates_of_master_weights(train):
 
 @pytest.mark.parametrize(
     "layout",
-    [
-        "precision=bf16",
-        "precision=bf16_master",
-        "precision=bf16_master parallel=fsdp",
-        "precision=bf16_master parallel=deepspeed",
-    ],
+    some(
+        [
+            "precision=bf16",
+            "precision=bf16_master",
+            "precision=bf16_master parallel=fsdp",
+            "precision=bf16_master parallel=deepspeed",
+        ]
+    ),
 )
 def test_frequencies_keep_their_digits_beside_narrow_weights(check, layout):
     check("Rotary", layout, data="times", tolerance=BF16)
@@ -148,11 +150,12 @@ def test_a_frozen_norm_stays_frozen_and_the_rest_trains(train, model):
     torch.testing.assert_close(load_file("run/model.safetensors"), dict(state))
 
 
-@pytest.mark.parametrize("engine", ["ddp", "fsdp", "deepspeed"])
+@pytest.mark.parametrize("engine", some(["ddp", "fsdp", "deepspeed"], 3))
 def test_batch_norm_over_few_samples_is_taken_over_all_ranks(check, engine):
     assert check("with_norm", f"parallel={engine}").facts["sync_batch_norm"] is True
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("sync", ["auto", "false"])
 def test_deepspeed_takes_batch_norm_with_master_weights(train, sync):
     more = f"precision=bf16_master parallel.sync_batch_norm={sync}"
@@ -213,7 +216,7 @@ def test_counting_a_forward_pass_keeps_no_activations(train):
     assert record.metrics.flops_per_sample == 2 * (6 * 6 + 6 * 6 + 6 * 3)
 
 
-@pytest.mark.parametrize("layout", ["", "parallel=fsdp"])
+@pytest.mark.parametrize("layout", some(["", "parallel=fsdp"]))
 def test_all_state_survives_a_resume(train, layout):
     command = command_for(["cache", "extra_state", "sparse_buffer", "spectral"], "void", layout)
     whole = train(*command, "train.checkpoint_every=2", folder="whole")

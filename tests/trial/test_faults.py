@@ -62,7 +62,7 @@ def test_a_fault_costs_one_trial(sweep, tmp_path, parallel, rank, where):
     assert_nothing_is_left()
 
 
-@pytest.mark.parametrize("where", ["model", "data"])
+@pytest.mark.parametrize("where", some(["model", "data"]))
 def test_a_hang_shows_every_stack_and_names_the_rank(sweep, tmp_path, where):
     settings = ("parallel=ddp", "dataloader.num_workers=1", "hang_timeout=3", *ONCE)
     hung, healthy = sweep(*faulty(*settings, steps=12, **{f"{where}__fault": "hang,none"})).rows

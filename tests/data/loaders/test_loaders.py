@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 from pictures import class_folders, joined, opened, picture, save, worst_error
-from support import falls, own
+from support import falls, own, some
 
 from trainspeed.config.loaders import LoaderConfig
 from trainspeed.config.schema import Config
@@ -152,7 +152,8 @@ def test_a_bad_file_ends_a_run_with_one_short_error(command):
 
 
 @pytest.mark.parametrize(
-    ("data", "why"), [("Plain", None), ("Noisy", "random generators"), ("Stream", "is iterable")]
+    ("data", "why"),
+    some([("Plain", None), ("Noisy", "random generators"), ("Stream", "is iterable")]),
 )
 def test_fast_reads_any_data_set_as_the_stock_loader_does(train, data, why):
     common = *own("Dropping", data, "zoo_images"), "train.steps=12", "measure.mfu=false"

@@ -41,12 +41,15 @@ def plain_loop(collate=torch.utils.data.default_collate):
 
 @pytest.mark.parametrize(
     ("by", "layout"),
-    [
-        ("rank", "parallel=pp"),
-        ("group", "parallel=tp train.grad_accum=2"),
-        ("rank", "parallel=tp parallel.replicate=2 parallel.tensor=2"),
-        ("nothing", "parallel=pp"),
-    ],
+    some(
+        [
+            ("rank", "parallel=pp"),
+            ("group", "parallel=tp train.grad_accum=2"),
+            ("rank", "parallel=tp parallel.replicate=2 parallel.tensor=2"),
+            ("nothing", "parallel=pp"),
+        ],
+        3,
+    ),
 )
 def test_ranks_of_one_model_pool_the_shards_of_a_stream(train, by, layout):
     record = train(*words("streams", *layout.split(), EVALUATED, by=by))
