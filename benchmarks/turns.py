@@ -79,7 +79,7 @@ def turn_seconds(
                 time.sleep(_SETTLE_S)
                 began = time.perf_counter()
                 batons[name].sendall(b".")
-                batons[name].recv(1)
+                _handed_back(batons[name], results[name])
                 seconds[name].append(time.perf_counter() - began)
     return seconds, {name: result.result() for name, result in results.items()}
 
@@ -89,6 +89,16 @@ def _warmed_up(listener: socket.socket, result: Future[float]) -> socket.socket:
     while not result.done():
         with contextlib.suppress(TimeoutError):
             baton = listener.accept()[0]
-            if baton.recv(1):
+            if _handed_back(baton, result):
                 return baton
     raise RuntimeError(f"A contender gave {result.result()} without taking a turn.")
+
+
+def _handed_back(baton: socket.socket, result: Future[float]) -> bool:
+    """A contender that fails may leave its end open, so its result is watched too."""
+    baton.settimeout(1)
+    while not result.done():
+        with contextlib.suppress(TimeoutError):
+            return bool(baton.recv(1))
+    result.result()
+    return False
