@@ -53,6 +53,7 @@ def install():
     interpreter.GridExecutor._init_args_hst = lambda self, args, kwargs: (args, kwargs)
     interpreter.GridExecutor._restore_args_dev = lambda *args: None
     interpreter._convert_float = _convert_float
+    interpreter._patch_lang_tensor = _with_indices(interpreter._patch_lang_tensor)
     for name, function in _LIBDEVICE.items():
         for library in (libdevice, triton_compat.libdevice):
             setattr(library, name, _elementwise(function))
@@ -67,6 +68,16 @@ def _interpreted(run):
         launch(lambda: run(self, *hosted, **kwargs))
 
     return interpret
+
+
+def _with_indices(patch):
+    """That of torch 2.11 calls int() on a vector of one element, which NumPy now refuses."""
+
+    def patched(tensor, scope):
+        patch(tensor, scope)
+        scope.set_attr(tensor, "__index__", lambda self: int(self.handle.data.item()))
+
+    return patched
 
 
 def _convert_float(bits, source, target, rounding):

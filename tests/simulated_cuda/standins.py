@@ -22,6 +22,14 @@ def _accumulating_in_fp32(operator):
     return run
 
 
+def _fused_sgd(*lists, **settings):
+    """In fp32, as a GPU's. Before torch 2.14, the CPU's kernel is wrong for 16-bit weights."""
+    wide = map_tensors(torch.Tensor.float, lists)
+    aten._fused_sgd_(*wide, **settings)
+    for tensor, result in zip(tensors_in(lists), tensors_in(wide), strict=True):
+        tensor.copy_(result)
+
+
 def _mm_to(a, b, out_dtype):
     return (a.float() @ b.float()).to(out_dtype)
 
@@ -104,6 +112,8 @@ KERNELS = {
         name: _accumulating_in_fp32(getattr(aten, name).default)
         for name in ("mm", "addmm", "bmm", "convolution", "convolution_backward")
     },
+    "_fused_sgd_": _fused_sgd,
+    "_fused_sgd_.tensor_lr": _fused_sgd,
     "mm.dtype": _mm_to,
     "bmm.dtype": _mm_to,
     "addmm.dtype": _addmm_to,
