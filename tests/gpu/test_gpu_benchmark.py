@@ -19,6 +19,7 @@ def tables(*names):
 CONTENDERS = ["the plain loop", "the plain loop, compiled", "trainspeed"]
 
 
+@pytest.mark.slow
 def test_both_races_give_their_tables(monkeypatch):
     monkeypatch.setenv("TORCHDYNAMO_DISABLE", "1")  # compiling a ResNet takes minutes
     assert tables() == CONTENDERS * 2

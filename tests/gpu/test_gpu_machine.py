@@ -23,6 +23,7 @@ def test_no_import_spoils_the_fork_server_for_later_trials(train):
     assert on_cpu.metrics.peak_memory_mb < 100  # a CUDA context takes more
 
 
+@pytest.mark.slow
 def test_ranks_are_spawned_once_a_library_has_started_the_driver(monkeypatch, tmp_path):
     (tmp_path / "timm.py").write_text("import ctypes\nctypes.CDLL('libcuda.so.1').cuInit(0)")
     monkeypatch.syspath_prepend(tmp_path)
