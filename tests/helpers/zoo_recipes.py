@@ -57,7 +57,7 @@ def masked_figures(model, batch):
         "fit": F.cross_entropy(scores, y, ignore_index=0),
         "share": (hits.sum() / kept.sum()).detach(),
         "cast": hits.sum().float() / kept.sum(),
-        "percent": 100 * hits.sum() / kept.sum(),
+        "percent": 100 * hits.sum() / kept.sum().clamp(min=1),
     }
 
 

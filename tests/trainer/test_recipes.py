@@ -14,6 +14,7 @@ from torch.optim import lr_scheduler
 from zoo_recipes import IN_ORDER, KILLED, NET, RECIPES, STEPS, batches, plain_loop
 
 from trainspeed import UsageError
+from trainspeed.trainer.loss.reductions import Reductions
 
 BY_NAME = {loop.__name__: loop for loop in RECIPES}
 PLAIN = [*NET.split(), *IN_ORDER]
@@ -132,6 +133,14 @@ def test_so_are_those_with_class_weights_or_a_mask(train, layout, step):
     assert record.evaluations[-1]["metrics"] == approx(
         {n: float(whole[n]) for n in names}, abs=1e-5
     )
+
+
+@pytest.mark.parametrize("kept", [0, 1, 2])
+def test_a_clamped_count_is_the_true_one_where_nothing_is_hit(kept):
+    mask, missed = torch.arange(2) < kept, torch.zeros(2, dtype=torch.bool)
+    with Reductions() as seen:
+        shares = [missed.sum() / mask.sum().clamp(min=1) for _ in range(2)]
+    assert [each.count for share in shares for each in seen.means_in(share).values()] == [kept] * 2
 
 
 def test_muon_in_bf16_is_torchs_own(train, tmp_path):

@@ -89,6 +89,8 @@ class Reductions(TorchFunctionMode):
         self._sums: list[Tensor] = []
         self._tallies: dict[int, Tensor] = {}
         """Sums of integers and their multiples, which are terms once they turn into floats."""
+        self._unclamped: dict[int, tuple[Tensor, Tensor]] = {}
+        """Sums and what `clamp` gave, each with its value before any clamping."""
         self._last_count: Tensor | float = 1.0
 
     def addends(self, loss: Tensor) -> dict[str, Addend]:
@@ -185,8 +187,11 @@ class Reductions(TorchFunctionMode):
         name = getattr(func, "__name__", "")
         if name in ("sum", "count_nonzero"):
             self._sums.append(result)
+            self._unclamped[id(result)] = result, result
             if not result.is_floating_point():
                 self._tallies[id(result)] = result
+        elif name in ("clamp", "clamp_min", "clip") and args:
+            self._unclamped[id(result)] = result, args[0]
         if not result.is_floating_point() or not args:
             return result
         if func is torch.stack:
@@ -262,12 +267,14 @@ class Reductions(TorchFunctionMode):
 
     def _over(self, term: Addend, divisor: Any) -> Addend:
         quotient = term.value / _not_zero(_scalar(divisor), term.value)
-        unclamped = any(divisor is each for each in self._sums)
+        _, unclamped = self._unclamped.get(id(divisor), (None, None))
         divided, divisor = _scaled(term, quotient, divisor)
         if term.kind == "mean" and not isinstance(divisor, Tensor):
             return divided
         count = term.count * abs(divisor)
-        if term.kind == "sum" and len(self._sums) > 1 and _may_be_one(divisor) and not unclamped:
+        if term.kind == "sum" and unclamped is not None:
+            count = count * ~((term.value == 0) & (unclamped == 0))
+        elif term.kind == "sum" and len(self._sums) > 1 and _may_be_one(divisor):
             # `max(n, 1)` hides an empty part: both its total and its n are then sums of zero.
             zeros = sum((each == 0).to(term.value.device) for each in self._sums)
             count = count * ~((term.value == 0) & (divisor == 1) & (zeros > 1))
