@@ -7,7 +7,7 @@ import numpy as np
 import scipy.special
 import torch
 import triton
-from torch._inductor.runtime import triton_compat
+from torch._inductor.runtime import triton_compat, triton_helpers
 from triton.backends.nvidia.driver import CudaUtils
 from triton.language.extra import libdevice
 from triton.runtime import interpreter
@@ -53,6 +53,7 @@ def install():
     interpreter.GridExecutor._init_args_hst = lambda self, args, kwargs: (args, kwargs)
     interpreter.GridExecutor._restore_args_dev = lambda *args: None
     interpreter._convert_float = _convert_float
+    interpreter.ReduceOps.generic_reduce = _with_maximum(interpreter.ReduceOps.generic_reduce)
     interpreter._patch_lang_tensor = _with_indices(interpreter._patch_lang_tensor)
     for name, function in _LIBDEVICE.items():
         for library in (libdevice, triton_compat.libdevice):
@@ -78,6 +79,17 @@ def _with_indices(patch):
         scope.set_attr(tensor, "__index__", lambda self: int(self.handle.data.item()))
 
     return patched
+
+
+def _with_maximum(generic):
+    """The interpreter would take Inductor's own maximum one element at a time."""
+
+    def reduce(self, operands):
+        if self.combine_fn is triton_helpers.maximum:
+            return self.min_max(operands[0], val_reduce_op=np.max)
+        return generic(self, operands)
+
+    return reduce
 
 
 def _convert_float(bits, source, target, rounding):
