@@ -61,6 +61,15 @@ def masked_figures(model, batch):
     }
 
 
+def looped_figures(model, batch):
+    """Its loss takes one sample at a time."""
+    x, y = batch
+    scores, kept = model(x), y > 0
+    hits = (scores.argmax(1) == y) & kept
+    loss = sum(row.square().mean() for row in scores) / len(x)
+    return {"loss": loss, "share": hits.sum() / kept.sum()}
+
+
 def eval_step(model, batch):
     x, y = batch
     scores = model(x)

@@ -117,7 +117,9 @@ def test_a_steps_further_terms_are_those_of_the_whole_batch(train):
     assert record.terms == {"fit": approx(wanted, abs=1e-5)}
 
 
-@pytest.mark.parametrize("step", [zoo_recipes.weighted_step, zoo_recipes.masked_figures])
+@pytest.mark.parametrize(
+    "step", [zoo_recipes.weighted_step, zoo_recipes.masked_figures, zoo_recipes.looped_figures]
+)
 @pytest.mark.parametrize(
     "layout", some(["parallel=ddp train.grad_accum=2", "", "parallel=fsdp"], 3)
 )

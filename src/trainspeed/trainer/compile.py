@@ -28,7 +28,8 @@ def compile_in_place(
             "dynamic": None if config.dynamic == "auto" else config.dynamic,
             "fullgraph": config.fullgraph,
         }
-        watched = objective.split.by == "terms"  # compiled code would hide the loss from that
+        # Compiled code would hide the loss from what watches its reductions.
+        watched = objective.split.by == "terms" or objective.split.logs_counts
         apart = config.per_block or root is not objective or isinstance(root, FSDPModule)
         if objective.head:
             # How many rows have a label may differ in every step.

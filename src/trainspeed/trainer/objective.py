@@ -124,8 +124,9 @@ class Objective(nn.Module):
         task = (evaluating and self.eval_task) or self.task
         if self.head:
             model = self.head.without_logits(model, evaluating)
+        logs_counts = task.logs_means if evaluating else split.logs_counts
         with self.casting(), self.mixing():
-            if split.by not in ("terms", "whole") and not (evaluating and task.logs_means):
+            if split.by not in ("terms", "whole") and not logs_counts:
                 return task(model, micro_batch)
             seen = Reductions()
             with ExitStack() as watching:

@@ -79,6 +79,9 @@ class ModelInspection:
             ragged = training_collate(self.data.train, config) is not None
             how = "Use parallel=single and train.grad_accum=1."
             objective.split = self._split(ranks, ragged, config.train.loss_per_micro_batch, how)
+            objective.split = replace(
+                objective.split, logs_counts=any(each.logs_counts for each in ranks)
+            )
             several = config.train.grad_accum > 1 or layout.degrees.pipeline > 1
             deferred = objective.split.defers and layout.engine != "deepspeed"
             if objective.split.by == "terms" and several and not deferred:

@@ -29,7 +29,7 @@ def choose_split(
             rules[key] = [rule for rule in rules.get(key, fitting) if rule in fitting]
     if not (stuck := [key for key, fitting in rules.items() if not fitting]):
         chosen = {key: fitting[0] for key, fitting in rules.items()}
-        if not (ragged or any(each.reads_batch or each.logs_counts for each in tried)):
+        if not (ragged or any(each.reads_batch for each in tried)):
             if set(chosen.values()) == {"sum"}:
                 return Split("sum")
             if all(_goes_by_samples(chosen, each) for each in tried):

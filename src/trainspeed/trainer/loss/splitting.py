@@ -39,6 +39,8 @@ class Split:
     """The loss may have terms that the trial passes did not meet."""
     needs_grad: bool = False
     """It calls `autograd.grad`, also where no backward pass follows."""
+    logs_counts: bool = False
+    """A number beside the loss has a count of its own, so each pass is watched for that."""
 
     @property
     def only_term(self) -> str | None:
